@@ -542,6 +542,8 @@ NT__PRINTF(3) static void nt__set_error(nt_error *err, int status, const char *f
 }
 #define nt__input_error(err, ...) (nt__set_error(err, 2, __VA_ARGS__), false)
 #define nt__fail(err, ...) (nt__set_error(err, 1, __VA_ARGS__), false)
+#define nt__prefix_error(err, format, ...) \
+    (nt__set_error(err, (err)->status, format ": %s", __VA_ARGS__, (err)->message), false)
 
 #ifndef NANOTRON_REALLOC
 #define NANOTRON_REALLOC realloc
@@ -1973,12 +1975,14 @@ NT__PRINTF(3) static void nt__log(const nt_world *world, nt_level level, const c
     world->log(world->user, level, line);
 }
 
-static void nt__log_lines(const nt_world *world, nt_level level, const nt__strbuf *text) {
+/* Logs each line of a text, and frees it. */
+static void nt__log_and_free(const nt_world *world, nt_level level, nt__strbuf *text) {
     for (const char *line = text->data; line && *line;) {
         size_t length = strcspn(line, "\n");
         nt__log(world, level, "%.*s", (int)length, line);
         line += length + (line[length] == '\n');
     }
+    nt__strbuf_free(text);
 }
 
 #ifdef NANOTRON_MPI
@@ -2009,36 +2013,29 @@ static void nt__mpi_post(MPI_Request *request, nt__collective_kind kind, void *d
 #define NT__WATCHED(world, action, peer, mpi_call)                                                  \
     (nt__watchdog_enter((world)->watchdog, &(nt__op_label){action, NULL, "world", peer}), mpi_call, \
      nt__watchdog_leave((world)->watchdog))
+
+/* The same for a collective, which a world of one rank does without. */
+#define NT__HOST_COLLECTIVE(world, action, call) ((world)->size > 1 ? NT__WATCHED(world, action, -1, call) : (void)0)
+#else
+#define NT__HOST_COLLECTIVE(world, action, call) ((void)(world))
 #endif
 
-/* One end of a message between two ranks. Both ends give the same size. */
-static void nt__host_transfer(const nt_world *world, bool sends, void *data, size_t bytes, int peer) {
+/* One end of a message between two ranks: an NT__SEND or an NT__RECEIVE. Both ends give the same size. */
+static void nt__host_transfer(const nt_world *world, nt__collective_kind kind, void *data, size_t bytes, int peer) {
 #ifdef NANOTRON_MPI
     MPI_Request request;
-    nt__mpi_post(&request, sends ? NT__SEND : NT__RECEIVE, data, bytes, peer, 0, world->comm);
+    nt__mpi_post(&request, kind, data, bytes, peer, 0, world->comm);
     NT__WATCHED(world, "hosts' transfer", peer, MPI_Wait(&request, MPI_STATUS_IGNORE));
 #else
-    (void)world, (void)sends, (void)data, (void)bytes, (void)peer;
+    (void)world, (void)kind, (void)data, (void)bytes, (void)peer;
 #endif
-}
-
-NT__MAYBE_UNUSED static void nt__host_send(const nt_world *world, void *data, size_t bytes, int peer) {
-    nt__host_transfer(world, true, data, bytes, peer);
-}
-
-NT__MAYBE_UNUSED static void nt__host_receive(const nt_world *world, void *data, size_t bytes, int peer) {
-    nt__host_transfer(world, false, data, bytes, peer);
 }
 
 /* Collective, as is all that follows up to nt_world_agree; each carries less than 2 GiB. Gives every rank the bytes
  * that `root` has. */
 static void nt__host_broadcast(const nt_world *world, void *data, size_t bytes, int root) {
-#ifdef NANOTRON_MPI
-    if (world->size == 1) return;
-    NT__WATCHED(world, "hosts' broadcast", -1, MPI_Bcast(data, (int)bytes, MPI_BYTE, root, world->comm));
-#else
-    (void)world, (void)data, (void)bytes, (void)root;
-#endif
+    (void)data, (void)bytes, (void)root; /* without MPI */
+    NT__HOST_COLLECTIVE(world, "hosts' broadcast", MPI_Bcast(data, (int)bytes, MPI_BYTE, root, world->comm));
 }
 
 /* Rank 0's answer, on all ranks. It keeps them on one path where they might see different files or clocks. */
@@ -2050,11 +2047,8 @@ static bool nt__broadcast_bool(const nt_world *world, bool answer) {
 /* `all` [size] gets each rank's `bytes` bytes, in rank order. */
 static void nt__host_all_gather(const nt_world *world, void *all, const void *mine, size_t bytes) {
     memcpy((char *)all + (size_t)world->rank * bytes, mine, bytes);
-#ifdef NANOTRON_MPI
-    if (world->size == 1) return;
-    NT__WATCHED(world, "hosts' all-gather", -1,
-                MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, all, (int)bytes, MPI_BYTE, world->comm));
-#endif
+    NT__HOST_COLLECTIVE(world, "hosts' all-gather",
+                        MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, all, (int)bytes, MPI_BYTE, world->comm));
 }
 
 /* Gathers within each node, taken as a small world of its own: `all` is [node_size]. */
@@ -2068,49 +2062,30 @@ static void nt__node_all_gather(const nt_world *world, void *all, const void *mi
 
 /* The sum of the ranks' values. Of bools, it says whether any rank's is true. */
 static int64_t nt__host_all_reduce_sum(const nt_world *world, int64_t value) {
-#ifdef NANOTRON_MPI
-    if (world->size == 1) return value;
-    NT__WATCHED(world, "hosts' agreement", -1,
-                MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT64_T, MPI_SUM, world->comm));
-#else
-    (void)world;
-#endif
+    NT__HOST_COLLECTIVE(world, "hosts' agreement",
+                        MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT64_T, MPI_SUM, world->comm));
     return value;
 }
 
 /* The least of the ranks' values. Of bools, it says whether every rank's is true. */
 static int64_t nt__host_all_reduce_min(const nt_world *world, int64_t value) {
-#ifdef NANOTRON_MPI
-    if (world->size == 1) return value;
-    NT__WATCHED(world, "hosts' agreement", -1,
-                MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT64_T, MPI_MIN, world->comm));
-#else
-    (void)world;
-#endif
+    NT__HOST_COLLECTIVE(world, "hosts' agreement",
+                        MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT64_T, MPI_MIN, world->comm));
     return value;
 }
 
 /* Replaces each of `count` doubles by its sum over the ranks. */
 static void nt__host_all_reduce_doubles(const nt_world *world, void *doubles, size_t count) {
-#ifdef NANOTRON_MPI
-    if (world->size == 1) return;
-    NT__WATCHED(world, "hosts' sum", -1,
-                MPI_Allreduce(MPI_IN_PLACE, doubles, (int)count, MPI_DOUBLE, MPI_SUM, world->comm));
-#else
-    (void)world, (void)doubles, (void)count;
-#endif
-}
-
-/* Gives every rank the error of rank `first`. */
-static void nt__share_error(nt_world *world, int64_t first, nt_error *err) {
-    nt__host_broadcast(world, err, sizeof *err, (int)first);
-    if (first) nt__set_error(err, err->status, "rank %" PRId64 ": %s", first, err->message);
+    (void)doubles, (void)count; /* without MPI */
+    NT__HOST_COLLECTIVE(world, "hosts' sum",
+                        MPI_Allreduce(MPI_IN_PLACE, doubles, (int)count, MPI_DOUBLE, MPI_SUM, world->comm));
 }
 
 NT_API bool nt_world_agree(nt_world *world, bool ok, nt_error *err) {
     int64_t first = nt__host_all_reduce_min(world, ok ? world->size : world->rank);
-    if (first < world->size) nt__share_error(world, first, err);
-    return ok && first == world->size;
+    if (first == world->size) return ok;
+    nt__host_broadcast(world, err, sizeof *err, (int)first);
+    return first ? nt__prefix_error(err, "rank %" PRId64, first) : false;
 }
 
 /* For a failure after which this rank cannot reach the next agreement, so that the others would wait forever. Ends the
@@ -15337,11 +15312,6 @@ static bool nt__is_stored_as(bool *is, const nt__input_file *input, nt__text_for
     return err->status != 1;
 }
 
-/* Finds whether an input is one plain document: not rows, and not compressed. */
-static bool nt__is_plain_text(bool *is, const nt__input_file *input, nt_error *err) {
-    return nt__is_stored_as(is, input, NT__PLAIN_TEXT, err);
-}
-
 /* ---- File signatures ----
  * A signature lets ranks check cheaply that they read the same data. It is a file's size, and a checksum of 4 KiB from
  * each of its start, middle and end. */
@@ -20130,10 +20100,7 @@ static bool nt__start_decoding(nt__text_reader *r, const char *const *columns, c
     }
     ok = ok && nt__subprocess_start(&r->program, services, program, r->file, err);
     nt__strbuf_free(&query);
-    if (!ok) {
-        nt__set_error(err, err->status, "%s: %s", r->next.path, err->message);
-        return false;
-    }
+    if (!ok) return nt__prefix_error(err, "%s", r->next.path);
     r->is_piped = r->is_running = true;
     r->at_end = false;
     r->buffer.length = 0;
@@ -22165,9 +22132,7 @@ static bool nt__fetch_selected(const nt__repo *repo, nt_error *err) {
         const nt__hub_file *file = repo->selected[i];
         if (nt__is_fetched(file, nt__snapshot_path(repo, file->name))) continue;
         if (!repo->client) return nt__input_error(err, "the cache lacks %s in %s", file->name, repo->folder.text);
-        if (nt__download_file(repo, file, err)) continue;
-        nt__set_error(err, err->status, "%s: %s", file->name, err->message);
-        return false;
+        if (!nt__download_file(repo, file, err)) return nt__prefix_error(err, "%s", file->name);
     }
     return true;
 }
@@ -26771,11 +26736,7 @@ static bool nt__find_or_download(nt__fixed_str *folder, const char *key, const c
     bool is_remote = nt__agree_is_hub_id(is_built_in ? "" : name, world);
     bool ok = !is_remote || nt__fetch_in_turns(&fetched, request, world, &pool, err);
     nt__pool_free(&pool);
-    if (!ok) {
-        nt__set_error(err, err->status, "%s: found no folder %s, and could not get it from the Hub: %s", key, name,
-                      err->message);
-        return false;
-    }
+    if (!ok) return nt__prefix_error(err, "%s: found no folder %s, and could not get it from the Hub", key, name);
     *folder = fetched.folder;
     return true;
 }
@@ -26787,11 +26748,8 @@ static bool nt__download_dataset(nt__texts_key *files, const char *id, const cha
     nt__hub_request request = {.name = id, .want = NT__WANT_DATA, .subset = subset, .split = split ? split : "train"};
     if (!nt__agree_is_hub_id(id, world))
         return nt__input_error(err, "%s: %s; wanted a file or a folder", id, strerror(ENOENT));
-    if (!nt__fetch_in_turns(&fetched, request, world, pool, err)) {
-        nt__set_error(err, err->status, "%s: found no such file or folder, and could not get it from the Hub: %s", id,
-                      err->message);
-        return false;
-    }
+    if (!nt__fetch_in_turns(&fetched, request, world, pool, err))
+        return nt__prefix_error(err, "%s: found no such file or folder, and could not get it from the Hub", id);
     *files = fetched.files;
     return true;
 }
@@ -26858,8 +26816,7 @@ static bool nt__append_metrics(const char *folder, const nt__metrics *metrics, n
 /* Three significant digits, with a suffix from 1000 on: 0.00015, 10.8, 4.1K, 1.23M, 2.5B. */
 static nt__fixed_str nt__short_number(double value) {
     const char *unit = " KMBTPE";
-    nt__fixed_str rounded = nt__format("%.3g", value);
-    value = strtod(rounded.text, NULL);
+    value = strtod(NT__CSTR(nt__format("%.3g", value)), NULL);
     for (; isfinite(value) && fabs(value) >= 1000 && unit[1]; unit++) value /= 1000;
     return nt__format("%.3g%.*s", value, *unit != ' ', unit);
 }
@@ -27192,7 +27149,8 @@ static void nt__param_gather(const nt__params *params, nt_world *world, const nt
         for (size_t done = 0; done < shard.local.count; done += NT__SLAB) {
             size_t count = nt__min(NT__SLAB, shard.local.count - done), bytes = count * nt__sizeof(type);
             if (sends) backend->download(backend, params->slab, nt__at(view.data, done, type), bytes);
-            if (rank != writer) nt__host_transfer(world, sends, params->slab, bytes, sends ? writer : rank);
+            if (rank != writer)
+                nt__host_transfer(world, sends ? NT__SEND : NT__RECEIVE, params->slab, bytes, sends ? writer : rank);
             for (size_t i = 0, run; world->rank == writer && i < count; i += run) {
                 size_t local = shard.local.first + done + i;
                 run = nt__contiguous_count(shard.map, local, count - i);
@@ -29942,8 +29900,7 @@ static bool nt__archiver_open(nt__archiver *a, const nt__settings *s, const char
 /* Logs the result of a job that has ended. The delay before a retry doubles with each failure. */
 static void nt__archiver_report(nt__archiver *a, bool is_last, const nt_world *world) {
     bool ok = nt__job_finish(&a->job, &a->failure);
-    nt__log_lines(world, NT_INFO, &a->log);
-    nt__strbuf_free(&a->log);
+    nt__log_and_free(world, NT_INFO, &a->log);
     if (ok) a->done = a->newest;
     a->failures = ok ? 0 : a->failures + 1;
     a->retry_at = ok ? 0 : nt__seconds() + fmin(pow(2, a->failures), NT__MAX_BACKOFF);
@@ -31149,8 +31106,7 @@ static bool nt__parse_settings(nt__settings *s, const nt_config *config, nt_worl
     bool ok = nt__check_keys(config, &warnings, err) && nt__bind_config(s, config, pool, err);
     if (ok) world->min_log_level = s->log_level == NT__LOG_WARNINGS ? NT_WARNING : NT_PROGRESS;
     if (ok && s->log_level >= NT__LOG_ERRORS) world->min_log_level = NT_ERROR;
-    nt__log_lines(world, NT_WARNING, &warnings);
-    nt__strbuf_free(&warnings);
+    nt__log_and_free(world, NT_WARNING, &warnings);
     if (!nt_world_agree(world, ok, err)) return false;
     if (!nt__check_same_build(world, err) || !nt__check_same_settings(s, config, world, err)) return false;
     nt__watchdog_set_timeout(world->watchdog, s->watchdog, world->min_log_level <= NT_WARNING);
@@ -31928,7 +31884,7 @@ static bool nt__prepare_text(nt__fixed_str *path, double *size, const nt__data_s
     stage->prepared[k].has_validation = inputs.has_validation;
     bool is_one_file = inputs.items && !strcmp(inputs.items->path, stage->sources.texts[k]);
     bool may_stay = tokenizer->is_bytes && is_one_file && !nt__needs_rows(stage, k), stays = false;
-    bool ok = world->rank != 0 || !may_stay || nt__is_plain_text(&stays, inputs.items, err);
+    bool ok = world->rank != 0 || !may_stay || nt__is_stored_as(&stays, inputs.items, NT__PLAIN_TEXT, err);
     if (!nt_world_agree(world, ok, err)) return false;
     *size = (double)inputs.bytes;
     return nt__broadcast_bool(world, stays) ||
@@ -34586,8 +34542,8 @@ static void nt__flush_trace_buffer(nt__profiler *p) {
     if (p->file) {
         fwrite(p->buffer, 1, p->length, p->file);
     } else {
-        nt__host_send(p->world, &p->length, sizeof p->length, 0);
-        nt__host_send(p->world, p->buffer, p->length, 0);
+        nt__host_transfer(p->world, NT__SEND, &p->length, sizeof p->length, 0);
+        nt__host_transfer(p->world, NT__SEND, p->buffer, p->length, 0);
     }
     p->length = 0;
 }
@@ -34671,8 +34627,8 @@ static bool nt__write_profile(nt__profiler *p, nt_error *err) {
     nt__emit_spans(p);
     nt__flush_trace_buffer(p); /* the empty one */
     for (int rank = 1; p->file && rank < world->size; nt__flush_trace_buffer(p)) {
-        nt__host_receive(world, &p->length, sizeof p->length, rank);
-        nt__host_receive(world, p->buffer, p->length, rank);
+        nt__host_transfer(world, NT__RECEIVE, &p->length, sizeof p->length, rank);
+        nt__host_transfer(world, NT__RECEIVE, p->buffer, p->length, rank);
         if (!p->length) rank++;
     }
     if (p->file) ok &= fputs(NT__TRACE_END, p->file) >= 0 && fflush(p->file) == 0 && !ferror(p->file);
@@ -34874,8 +34830,7 @@ static bool nt__show_metrics(nt__monitor *m, const nt__metrics *metrics, bool wa
     if (step > m->first_step && (was_logged || nt__seconds() - m->drawn > 0.2)) {
         nt__strbuf line = {0};
         nt__print_progress(&line, &m->curve, metrics, s->steps);
-        nt__log_lines(m->world, NT_PROGRESS, &line);
-        nt__strbuf_free(&line);
+        nt__log_and_free(m->world, NT_PROGRESS, &line);
         m->drawn = nt__seconds();
     }
     nt__wandb_log(&m->wandb, metrics);
@@ -35115,8 +35070,7 @@ NT_API bool nt_trainer_report(nt_trainer *trainer, nt_error *err) {
             nt__print_step_line(&line, s, &trainer->metrics, trainer->counts.tokens,
                                 nt__model_flops(&trainer->worker, trainer->counts, 1));
         }
-        nt__log_lines(trainer->world, NT_INFO, &line);
-        nt__strbuf_free(&line);
+        nt__log_and_free(trainer->world, NT_INFO, &line);
         ok = (!s->run_dir || nt__append_metrics(s->run_dir, &trainer->metrics, err)) &&
              nt__show_metrics(&trainer->monitor, &trainer->metrics, is_due, err);
     }
@@ -35447,8 +35401,7 @@ static void nt__log_changed_keys(const nt_trainer *t, nt__settings saved) {
     for (size_t i = 0; i < nt__min(saved.stage_count, s->stage_count); i++) {
         nt__print_changes(&changes, &saved.stages[i], &s->stages[i], &i);
     }
-    nt__log_lines(t->world, NT_WARNING, &changes);
-    nt__strbuf_free(&changes);
+    nt__log_and_free(t->world, NT_WARNING, &changes);
 }
 
 static void nt__log_init_source(const nt_trainer *t, const nt__startup *up) {
@@ -35497,8 +35450,7 @@ static void nt__log_startup(const nt_trainer *t, const nt__startup *up) {
     if (worker->backend->fast_bf16 && nt__model_type(s) == NT__F32 && !s->fp8) {
         nt__print(&text, "this run is in float32; --dtype bfloat16 should be faster on this processor\n");
     }
-    nt__log_lines(t->world, NT_INFO, &text);
-    nt__strbuf_free(&text);
+    nt__log_and_free(t->world, NT_INFO, &text);
     if (padding) {
         nt__log(t->world, NT_WARNING,
                 "tokens.global_batch_size (%zu) is no multiple of dp x micro_batch_size, so each step "

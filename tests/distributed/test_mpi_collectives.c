@@ -48,7 +48,7 @@ static void a_message_past_2_gib_arrives_whole(void) {
         if (data == MAP_FAILED) abort();
         for (size_t i = 0; i < NT__COUNT(marks) && job.rank == 0; i++) data[marks[i]] = (unsigned char)(i + 1);
         data[bytes] = (unsigned char)job.rank;
-        nt__host_transfer(world, job.rank == 0, data, bytes, 1 - job.rank);
+        nt__host_transfer(world, job.rank == 0 ? NT__SEND : NT__RECEIVE, data, bytes, 1 - job.rank);
         for (size_t i = 0; i < NT__COUNT(marks); i++) CHECK(data[marks[i]] == i + 1);
         CHECK(data[bytes] == job.rank);
         munmap(data, bytes + 1);
