@@ -8880,7 +8880,7 @@ static inline float nt__bits_float(uint32_t bits) { return (nt__float_pun){.bits
 
 /* nt__bits is a vector's bit pattern, and nt__shorts holds as many 16-bit values. nt__splat broadcasts a float.
  * nt__select_bits is ?: on each lane of nt__bits, and nt__select the same on vectors. nt__vload and nt__vstore move a
- * whole vector of floats at any address. */
+ * whole vector of floats at any address. nt__prefetch_line fetches into the cache of level 1 or 2. */
 #if NT__LANES > 1
 typedef float nt__vec __attribute__((vector_size(4 * NT__LANES)));
 typedef float nt__unaligned_vec __attribute__((vector_size(4 * NT__LANES), aligned(2), may_alias));
@@ -8890,7 +8890,8 @@ typedef uint16_t nt__shorts __attribute__((vector_size(2 * NT__LANES)));
 #define nt__vec_of(bits) ((nt__vec)(bits))
 #define nt__select_bits(condition, yes, no) (((nt__bits)(condition) & (yes)) | (~(nt__bits)(condition) & (no)))
 #define nt__splat(x) ((float)(x) - (nt__vec){0})
-#define nt__prefetch_line(address) __builtin_prefetch((const void *)(address), 0, 2)
+#define nt__prefetch_line(address, level, to_write) __builtin_prefetch((const void *)(address), to_write, 4 - (level))
+#define nt__keep_in_register(pointer) __asm__("" : "+r"(pointer))
 #define NT__INLINE static inline __attribute__((always_inline))
 #define NT__NOINLINE static __attribute__((noinline))
 #define NT__COLD static __attribute__((noinline, cold))
@@ -8903,7 +8904,8 @@ typedef uint16_t nt__shorts;
 #define nt__vec_of nt__bits_float
 #define nt__select_bits(condition, yes, no) ((condition) ? (yes) : (no))
 #define nt__splat(x) ((float)(x))
-#define nt__prefetch_line(address) ((void)(address))
+#define nt__prefetch_line(address, level, to_write) ((void)(address))
+#define nt__keep_in_register(pointer) ((void)(pointer))
 #define NT__INLINE static inline
 #define NT__NOINLINE static
 #define NT__COLD static
@@ -9015,6 +9017,12 @@ NT__COLD void nt__store_partial(void *to, size_t count, nt__dtype type, nt__vec 
 NT__INLINE nt__vec nt__load(const void *array, size_t i, size_t end, nt__dtype type) {
     if (NT__LANES == 1 || nt__likely(i + NT__LANES <= end)) return nt__load_full(array, i, type);
     return nt__load_partial(nt__cpu_at(array, i, type), end - i, type);
+}
+
+/* The same for a pass over more than the caches hold. Hardware prefetchers stop at the end of each page. */
+NT__INLINE nt__vec nt__load_ahead(const void *array, size_t i, size_t end, nt__dtype type) {
+    if (NT__LANES >= 8) nt__prefetch_line((uintptr_t)nt__cpu_at(array, i, type) + 2048, 1, false);
+    return nt__load(array, i, end, type);
 }
 
 NT__INLINE void nt__store(void *array, size_t i, size_t end, nt__dtype type, nt__vec x) {
@@ -9202,7 +9210,7 @@ static void nt__cpu_copy_rows(const void *job, size_t first, size_t end, float *
         }
         for (size_t i = 0; i < op.columns; i += NT__LANES) {
             nt__vec x = nt__load(from, i, op.columns, op.from_type);
-            if (op.add) x += nt__load(to, i, op.columns, op.to_type);
+            if (op.add) x += nt__load_ahead(to, i, op.columns, op.to_type);
             nt__store(to, i, op.columns, op.to_type, x);
         }
     }
@@ -9284,18 +9292,18 @@ NT__INLINE nt__cpu_matrix nt__submatrix(nt__cpu_matrix matrix, size_t row, size_
 /* Rows to prefetch a few at a time during arithmetic: hardware prefetchers miss short rows that lie far apart. */
 typedef struct {
     uintptr_t row;
-    size_t stride, bytes, rows;
+    size_t stride, bytes, rows, done; /* `done` bytes of `row` have been prefetched */
 } nt__prefetcher;
 
 NT__INLINE nt__prefetcher nt__prefetcher_of(nt__cpu_matrix matrix, size_t rows, size_t columns) {
     size_t size = nt__cpu_sizeof(matrix.type);
-    return (nt__prefetcher){(uintptr_t)matrix.data, matrix.stride * size, columns * size, rows};
+    return (nt__prefetcher){(uintptr_t)matrix.data, matrix.stride * size, columns * size, rows, 0};
 }
 
 NT__INLINE void nt__prefetch_some(nt__prefetcher *ahead, size_t rows) {
     for (; rows > 0 && ahead->rows > 0; rows--, ahead->rows--, ahead->row += ahead->stride) {
         for (uintptr_t line = ahead->row / 64 * 64; line < ahead->row + ahead->bytes; line += 64)
-            nt__prefetch_line(line);
+            nt__prefetch_line(line, 2, false);
     }
 }
 
@@ -9669,7 +9677,7 @@ NT__INLINE void nt__sum_part(const nt__sum_job *job, size_t part) {
          chunk += NT__SUM_CHUNK) {
         nt__vec sum = nt__splat(0);
         for (size_t i = chunk; i < nt__min(chunk + NT__SUM_CHUNK, stop); i += NT__LANES) {
-            nt__vec x = nt__load(op.x, i, stop, op.type);
+            nt__vec x = nt__load_ahead(op.x, i, stop, op.type);
             sum += op.squares ? x * x : x;
         }
         total += nt__lane_sum(sum);
@@ -9752,11 +9760,12 @@ NT__NOINLINE void nt__adamw_kernel(nt__optimizer_op op, float factor, size_t fir
     for (size_t i = first; i < end; i += NT__LANES) {
         nt__bits random = {0};
         if (noise) memcpy(&random, noise + (i - first), sizeof random);
-        nt__vec g = nt__load(op.gradient, i, end, op.state_type) * factor;
-        nt__vec w = nt__load(op.master, i, end, op.state_type);
-        nt__vec m = nt__fma(nt__load(op.exp_avg, i, end, op.state_type), nt__splat(op.beta1), (1 - op.beta1) * g);
-        nt__vec v =
-            nt__fma(nt__load(op.exp_avg_sq, i, end, op.state_type), nt__splat(op.beta2), (1 - op.beta2) * g * g);
+        nt__vec g = nt__load_ahead(op.gradient, i, end, op.state_type) * factor;
+        nt__vec w = nt__load_ahead(op.master, i, end, op.state_type);
+        nt__vec m = nt__load_ahead(op.exp_avg, i, end, op.state_type);
+        nt__vec v = nt__load_ahead(op.exp_avg_sq, i, end, op.state_type);
+        m = nt__fma(m, nt__splat(op.beta1), (1 - op.beta1) * g);
+        v = nt__fma(v, nt__splat(op.beta2), (1 - op.beta2) * g * g);
         w = nt__fma(m / nt__fma(nt__sqrt(v), root_correction, nt__splat(op.eps)), step, w * keep);
         nt__store(op.exp_avg, i, end, op.state_type, noise ? nt__round_stochastically(m, random >> 16) : m);
         nt__store(op.exp_avg_sq, i, end, op.state_type, noise ? nt__round_stochastically(v, random >> 16) : v);
@@ -9898,7 +9907,7 @@ static nt__logit_summary nt__summarize_logits(const nt__loss_op *op, size_t n) {
         }
         float largest = nt__lane_max(tops);
         for (size_t i = first; i < end; i += NT__LANES) {
-            nt__prefetch_line((uintptr_t)logits + (i + NT__LOGIT_CHUNK) * nt__cpu_sizeof(type));
+            nt__prefetch_line((uintptr_t)logits + (i + NT__LOGIT_CHUNK) * nt__cpu_sizeof(type), 2, false);
             total += nt__fill_tail(nt__exp(nt__load(logits, i, end, type) - largest), end - i, 0);
         }
         whole = nt__merge_summaries(whole, (nt__logit_summary){largest, nt__lane_sum(total), 0});
@@ -9987,40 +9996,69 @@ struct nt__ukernel_args {
     float *out;
     const float *addend; /* laid out like `out`, or NULL */
     size_t out_stride;
+    nt__prefetcher *ahead; /* for nt__ukernel_prefetch, or NULL. If set, a_step is 1 and B is a whole tile wide */
 };
 
-/* sum + a b in each lane, for one word `a`. */
-NT__INLINE nt__vec nt__ukernel_fma(nt__vec sum, float a, nt__vec b, const bool paired) {
+/* One step along the depth: sums[i] += a[i][p] b, where b is a row of vectors. */
+NT__INLINE void nt__ukernel_step(nt__vec sums[][NT__TILE_VECTORS], const float *const *a, size_t p, const float *b,
+                                 const size_t rows, const size_t vectors, const bool paired) {
+    NT__UNROLL for (size_t i = 0; i < rows; i++) {
+        NT__UNROLL for (size_t j = 0; j < vectors; j++) {
 #ifdef NT__BF16_TARGET
-    if (paired) return nt__bf16_dot(a, b, sum);
+            if (paired) sums[i][j] = nt__bf16_dot(a[i][p], nt__vload(b + j * NT__LANES), sums[i][j]);
 #endif
-    (void)paired;
-    return nt__fma(nt__splat(a), b, sum);
+            if (!paired) sums[i][j] = nt__fma(nt__splat(a[i][p]), nt__vload(b + j * NT__LANES), sums[i][j]);
+        }
+    }
 }
 
-/* The micro-kernel. The last three arguments are constants wherever this is inlined, so its loops over them unroll. */
+/* Prefetches a row of the output, or as many bytes of `ahead`, by turns. More at once would stall the loads of B. */
+NT__INLINE void nt__ukernel_prefetch(const nt__ukernel_args *product, size_t turn) {
+    nt__prefetcher *ahead = product->ahead;
+    if (turn % 2 == 0 && turn / 2 < NT__TILE_ROWS) {
+        NT__UNROLL for (size_t j = 0; j < NT__TILE_COLUMNS; j += 16)
+            nt__prefetch_line(product->out + turn / 2 * product->out_stride + j, 1, true);
+    } else if (ahead->rows) {
+        NT__UNROLL for (size_t j = 0; j < 4 * NT__TILE_COLUMNS; j += 64)
+            nt__prefetch_line(ahead->row + ahead->done + j, 2, false);
+        ahead->done += 4 * NT__TILE_COLUMNS;
+        if (ahead->done >= ahead->bytes) ahead->done = 0, ahead->row += ahead->stride, ahead->rows--;
+    }
+}
+
+/* The micro-kernel. The last three arguments are constants wherever this is inlined, so its loops over them unroll. In
+ * the first loop along the depth, each row of A has its own register: Intel's cores are slower on base + index. */
 NT__INLINE void nt__gemm_ukernel(const nt__ukernel_args *product, const size_t rows, const size_t vectors,
                                  const bool paired) {
-    const float *a = product->a, *b = product->b, *addend = product->addend;
-    size_t a_row = product->a_row, a_step = product->a_step, b_stride = product->b_stride;
+    const float *a[NT__TILE_ROWS], *b = product->b, *addend = product->addend;
+    size_t left = product->depth, a_step = product->a_step, b_stride = product->b_stride;
     nt__vec sums[NT__TILE_ROWS][NT__TILE_VECTORS];
     NT__UNROLL for (size_t i = 0; i < rows; i++) {
+        a[i] = product->a + i * product->a_row;
         NT__UNROLL for (size_t j = 0; j < vectors; j++) sums[i][j] = nt__splat(0);
     }
-    NT__UNROLL_BY_FOUR for (size_t left = product->depth; left > 0; left--, a += a_step, b += b_stride) {
-        NT__UNROLL for (size_t i = 0; i < rows; i++) {
-            NT__UNROLL for (size_t j = 0; j < vectors; j++) {
-                sums[i][j] = nt__ukernel_fma(sums[i][j], a[i * a_row], nt__vload(b + j * NT__LANES), paired);
+    if (NT__LANES == 16 && rows == NT__TILE_ROWS && vectors == NT__TILE_VECTORS && product->ahead) {
+        for (size_t turn = 0; left >= 16; turn++, left -= 16) {
+            nt__ukernel_prefetch(product, turn);
+            NT__UNROLL for (size_t p = 0; p < 16; p++, b += NT__TILE_COLUMNS)
+                nt__ukernel_step(sums, a, p, b, rows, vectors, paired);
+            NT__UNROLL for (size_t i = 0; i < rows; i++) {
+                a[i] += 16;
+                nt__keep_in_register(a[i]);
             }
         }
     }
+    NT__UNROLL_BY_FOUR for (size_t p = 0; left > 0; left--, p += a_step, b += b_stride)
+        nt__ukernel_step(sums, a, p, b, rows, vectors, paired);
     float *out = product->out;
     size_t out_stride = product->out_stride;
-    NT__UNROLL for (size_t i = 0; i < rows; i++) {
-        NT__UNROLL for (size_t j = 0; j < vectors; j++) {
-            size_t at = i * out_stride + j * NT__LANES;
-            nt__vstore(out + at, addend ? sums[i][j] + nt__vload(addend + at) : sums[i][j]);
+    if (addend) {
+        NT__UNROLL for (size_t i = 0; i < rows; i++, addend += out_stride) {
+            NT__UNROLL for (size_t j = 0; j < vectors; j++) sums[i][j] += nt__vload(addend + j * NT__LANES);
         }
+    }
+    NT__UNROLL for (size_t i = 0; i < rows; i++, out += out_stride) {
+        NT__UNROLL for (size_t j = 0; j < vectors; j++) nt__vstore(out + j * NT__LANES, sums[i][j]);
     }
 }
 
@@ -10196,7 +10234,7 @@ static void nt__gemv_t(float *sums, const float *weights, nt__cpu_matrix matrix,
  *   band    some rows of A, which are prefetched and perhaps packed together
  *   strip   the rows of a band that are multiplied by one panel before the next panel is read
  *   tile    what the registers hold
- * Only the slices decide the order of a sum, and they depend on k and the micro-kernel alone. */
+ * Only the slices decide the order of a sum, and they depend on k, the micro-kernel and A's layout alone. */
 
 /* Blocks and slices are cut at multiples of 16, which are whole vectors and cache lines on any target. */
 #define NT__SLICE_DEPTH ((size_t)384) /* in words */
@@ -10225,6 +10263,12 @@ typedef struct {
     size_t slices, row_blocks, column_blocks;
 } nt__gemm_job;
 
+/* Whether A is read in place on AVX-512, where that is cheap. Slices are then twice as deep and half as wide, which
+ * halves the traffic to the output; and for a small slice the hardware prefetches A well enough. */
+static bool nt__reads_a_in_place(const nt__matmul_op *op) {
+    return NT__LANES == 16 && !op->a_transposed && op->type == NT__F32;
+}
+
 /* Packs B[first + (0..depth), column + (0..columns)] as one panel of words for each tile's columns. It follows B's rows
  * in memory, so unless B is transposed, all panels grow together by a few steps of the depth. */
 static void nt__pack_slice(float *to, const nt__gemm_job *job, size_t first, size_t depth, size_t column,
@@ -10250,10 +10294,13 @@ static void nt__pack_slice(float *to, const nt__gemm_job *job, size_t first, siz
     }
 }
 
-/* A band of A times a packed slice of B. Before each tile it prefetches that tile's output, and a part of `ahead`. */
-static void nt__gemm_band(const nt__ukernel_args *band, size_t rows, size_t columns, nt__prefetcher ahead) {
+/* A band of A times a packed slice of B. Each tile's output and a part of `ahead` are prefetched before that tile or,
+ * on AVX-512 with a slice that is large enough to leave time for all of them, during it. */
+static void nt__gemm_band(const nt__matmul_op *op, const nt__ukernel_args *band, size_t rows, size_t columns,
+                          nt__prefetcher ahead) {
     size_t tiles = nt__ceil_div(rows, NT__TILE_ROWS) * nt__ceil_div(columns, NT__TILE_COLUMNS);
-    size_t rows_ahead = nt__ceil_div(ahead.rows, tiles);
+    bool is_large = NT__LANES == 16 && band->depth >= 256 && band->depth * columns >= 65536;
+    size_t rows_ahead = is_large || nt__reads_a_in_place(op) ? 0 : nt__ceil_div(ahead.rows, tiles);
     bool has_residual = band->addend && band->addend != band->out;
     nt__ukernel_args tile = *band;
     for (size_t first = 0, end; first < rows; first = end) {
@@ -10267,7 +10314,8 @@ static void nt__gemm_band(const nt__ukernel_args *band, size_t rows, size_t colu
                 tile.a = band->a + i * band->a_row;
                 tile.out = band->out + i * band->out_stride + j;
                 tile.addend = band->addend ? band->addend + i * band->out_stride + j : NULL;
-                nt__prefetch((nt__cpu_matrix){tile.out, tile.out_stride, NT__F32}, height, width);
+                tile.ahead = is_large && height == NT__TILE_ROWS && width == NT__TILE_COLUMNS ? &ahead : NULL;
+                if (!tile.ahead) nt__prefetch((nt__cpu_matrix){tile.out, tile.out_stride, NT__F32}, height, width);
                 if (has_residual) nt__prefetch((nt__cpu_matrix){tile.addend, tile.out_stride, NT__F32}, height, width);
                 nt__prefetch_some(&ahead, rows_ahead);
                 nt__gemm_tile(&tile, height, width);
@@ -10298,11 +10346,11 @@ static void nt__pack_band(nt__ukernel_args *band, float *buffer, const nt__gemm_
     }
 }
 
-/* The same part of A, to be prefetched. On AVX-512, the hardware prefetches fp32 rows that are read in place. */
+/* The same part of A, to be prefetched. */
 static nt__prefetcher nt__band_prefetcher(const nt__matmul_op *op, size_t row, size_t rows, size_t first,
                                           size_t depth) {
     nt__cpu_matrix a = {op->a, op->a_stride, op->type};
-    if (rows == 0 || (NT__LANES == 16 && !op->a_transposed && a.type == NT__F32)) return (nt__prefetcher){0};
+    if (rows == 0) return (nt__prefetcher){0};
     if (op->a_transposed) return nt__prefetcher_of(nt__submatrix(a, first, row), depth, rows);
     return nt__prefetcher_of(nt__submatrix(a, row, first), rows, depth);
 }
@@ -10333,7 +10381,7 @@ static void nt__gemm_block(const nt__gemm_job *job, size_t row, size_t rows, siz
                 if (rounds) nt__pack(band.out, stride, nt__submatrix(addend, i, column), height, columns);
                 else band.addend = nt__submatrix(addend, i, column).data;
             }
-            nt__gemm_band(&band, height, columns, nt__band_prefetcher(op, i + height, next, first, depth));
+            nt__gemm_band(op, &band, height, columns, nt__band_prefetcher(op, i + height, next, first, depth));
             if (rounds && s + 1 == job->slices)
                 nt__unpack(nt__submatrix(out, i, column), band.out, stride, height, columns);
         }
@@ -10353,8 +10401,8 @@ NT__TASK(nt__gemm_blocks, nt__gemm_job, nt__gemm_block_at(op, n, (nt__gemm_works
 /* Chooses the grid of blocks, `down` by `across`, that should finish first. Each block reads its rows of A and packs
  * its columns of B, so few, square blocks are cheap; but there should be enough to keep all threads busy to the end. */
 static nt__gemm_job nt__gemm_plan(const nt__matmul_op *op, const nt__micro_kernel *kernel, size_t threads) {
-    size_t words = nt__ceil_div(op->k, kernel->per_word);
-    nt__gemm_job job = {*op, kernel, nt__max(nt__ceil_div(words, NT__SLICE_DEPTH), 1), 1, 1};
+    size_t words = nt__ceil_div(op->k, kernel->per_word), deepest = NT__SLICE_DEPTH * (1 + nt__reads_a_in_place(op));
+    nt__gemm_job job = {*op, kernel, nt__max(nt__ceil_div(words, deepest), 1), 1, 1};
     size_t depth = nt__round_up(nt__ceil_div(words, job.slices), 16);
     size_t widest = nt__min(NT__SLICE_FLOATS / nt__max(depth, 1) / 16 * 16, NT__BLOCK_COLUMNS);
     size_t fewest_down = nt__ceil_div(op->m, NT__BLOCK_ROWS), fewest_across = nt__ceil_div(op->n, widest);
@@ -11055,12 +11103,12 @@ NT__INLINE void nt__expert_row(const nt__expert_op *op, size_t n) {
     void *ups = nt__cpu_at(gates, op->width, op->type), *y = nt__cpu_at(op->y, n * op->width, op->type);
     nt__vec weight = nt__splat(op->weights ? op->weights[n] : 1), d_weight = nt__splat(0);
     for (size_t i = 0; i < op->width; i += NT__LANES) {
-        nt__vec gate = nt__load(gates, i, op->width, op->type);
-        nt__vec up = op->has_up ? nt__load(ups, i, op->width, op->type) : nt__splat(1);
+        nt__vec gate = nt__load_ahead(gates, i, op->width, op->type);
+        nt__vec up = op->has_up ? nt__load_ahead(ups, i, op->width, op->type) : nt__splat(1);
         nt__gating gating = nt__gating_of(op->activation, gate);
         nt__vec f = gate * gating.g;
         if (op->d_weights) {
-            nt__vec dy = nt__load(y, i, op->width, op->type);
+            nt__vec dy = nt__load_ahead(y, i, op->width, op->type);
             d_weight = nt__fma(dy, f * up, d_weight);
             nt__store(gates, i, op->width, op->type, weight * dy * up * nt__fma(gate, gating.slope, gating.g));
             if (op->has_up) nt__store(ups, i, op->width, op->type, weight * dy * f);
@@ -11108,7 +11156,7 @@ typedef enum { NT__LATER = NT__ROWS_AHEAD, NT__EARLIER = -NT__ROWS_AHEAD } nt__d
 NT__INLINE nt__vec nt__strip_stream(nt__strip strip, const void *matrix, size_t stride, size_t t, size_t i,
                                     nt__direction direction) {
     size_t row = strip.row + t + (size_t)direction;
-    nt__prefetch_line((uintptr_t)matrix + (row * stride + strip.channel + i) * nt__cpu_sizeof(strip.type));
+    nt__prefetch_line((uintptr_t)matrix + (row * stride + strip.channel + i) * nt__cpu_sizeof(strip.type), 2, false);
     return nt__strip_load(strip, matrix, stride, t, i);
 }
 

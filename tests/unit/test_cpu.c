@@ -264,8 +264,9 @@ static void matmul_at_small_sizes(void) {
 }
 
 static void matmul_across_blocks_and_slices(void) {
+    /* The last three have slices large enough for prefetching within a tile, and the last two fill a slice. */
     static const size_t shapes[][3] = {{101, 131, 67}, {21, 50, 1301}, {2100, 19, 21}, {13, 1700, 35},
-                                       {64, 96, 128},  {9, 350, 600},  {7, 1535, 383}}; /* the last fills a slice */
+                                       {64, 96, 128},  {9, 350, 600},  {9, 1535, 383}, {17, 767, 767}};
     for (size_t i = 0; i < NT__COUNT(shapes); i++) {
         for (size_t form = 0; form < 3; form++) {
             check_matmul(shapes[i][0], shapes[i][1], shapes[i][2], form, NT__F32);
@@ -352,7 +353,9 @@ static void check_attention(nt__attention_op shape, size_t document_length) {
     }
     plain_attention_backward(&c.op, c.plain);
     c.dq->slack = 1e-5 + rounding;
-    c.dkv->slack = 5e-5 + 4 * rounding;
+    double largest = 1; /* where many queries share few keys, the sums grow, and their rounding errors with them */
+    for (size_t i = 0; i < c.dkv->count; i++) largest = fmax(largest, fabs(c.dkv->wanted[i]) / 2);
+    c.dkv->slack = 5e-5 + 4 * rounding * largest;
     compare_all();
     free_all();
     free(c.starts);
