@@ -9417,7 +9417,7 @@ NT__INLINE float nt__norm_center(const nt__rmsnorm_op *op, size_t n) {
     nt__vec sum = nt__splat(0);
     if (!op->centers) return 0;
     for (size_t i = n * op->width; i < (n + 1) * op->width; i += NT__LANES)
-        sum += nt__load(op->x, i, (n + 1) * op->width, op->type);
+        sum += nt__load_ahead(op->x, i, (n + 1) * op->width, op->type);
     return nt__lane_sum(sum) / (float)op->width;
 }
 
@@ -9462,7 +9462,7 @@ NT__INLINE void nt__rmsnorm_backward_part(const nt__rmsnorm_job *job, size_t par
         float r = op.rstd[n], center = nt__norm_center(&op, n);
         nt__vec dot = nt__splat(0), total = nt__splat(0);
         for (size_t i = 0; i < op.width; i += NT__LANES) {
-            nt__vec dy = nt__load(op.dy, row + i, row_end, op.type),
+            nt__vec dy = nt__load_ahead(op.dy, row + i, row_end, op.type),
                     weight = nt__load(op.weight, i, op.width, op.type) + op.weight_offset;
             nt__vec both = dy * (nt__load(op.x, row + i, row_end, op.type) - center);
             dot = nt__fma(weight, both, dot);
@@ -9477,7 +9477,7 @@ NT__INLINE void nt__rmsnorm_backward_part(const nt__rmsnorm_job *job, size_t par
             nt__vec weight = nt__load(op.weight, i, op.width, op.type) + op.weight_offset;
             nt__vec direct = weight * nt__load(op.dy, row + i, row_end, op.type) - shift;
             nt__vec dx = nt__fma(nt__load(op.x, row + i, row_end, op.type) - center, pull, direct) * r;
-            if (op.addend) dx += nt__load(op.addend, row + i, row_end, op.type);
+            if (op.addend) dx += nt__load_ahead(op.addend, row + i, row_end, op.type);
             nt__store(op.dx, row + i, row_end, op.type, dx);
         }
     }
@@ -10012,12 +10012,12 @@ NT__INLINE void nt__ukernel_step(nt__vec sums[][NT__TILE_VECTORS], const float *
     }
 }
 
-/* Prefetches a row of the output, or as many bytes of `ahead`, by turns. More at once would stall the loads of B. */
+/* Prefetches a row of the output or, after those, as many bytes of `ahead`. More at once would stall the loads of B. */
 NT__INLINE void nt__ukernel_prefetch(const nt__ukernel_args *product, size_t turn) {
     nt__prefetcher *ahead = product->ahead;
-    if (turn % 2 == 0 && turn / 2 < NT__TILE_ROWS) {
+    if (turn < NT__TILE_ROWS) {
         NT__UNROLL for (size_t j = 0; j < NT__TILE_COLUMNS; j += 16)
-            nt__prefetch_line(product->out + turn / 2 * product->out_stride + j, 1, true);
+            nt__prefetch_line(product->out + turn * product->out_stride + j, 1, true);
     } else if (ahead->rows) {
         NT__UNROLL for (size_t j = 0; j < 4 * NT__TILE_COLUMNS; j += 64)
             nt__prefetch_line(ahead->row + ahead->done + j, 2, false);
@@ -10234,7 +10234,7 @@ static void nt__gemv_t(float *sums, const float *weights, nt__cpu_matrix matrix,
  *   band    some rows of A, which are prefetched and perhaps packed together
  *   strip   the rows of a band that are multiplied by one panel before the next panel is read
  *   tile    what the registers hold
- * Only the slices decide the order of a sum, and they depend on k, the micro-kernel and A's layout alone. */
+ * Only the slices decide the order of a sum, and they never depend on m or on the threads. */
 
 /* Blocks and slices are cut at multiples of 16, which are whole vectors and cache lines on any target. */
 #define NT__SLICE_DEPTH ((size_t)384) /* in words */
@@ -10263,10 +10263,11 @@ typedef struct {
     size_t slices, row_blocks, column_blocks;
 } nt__gemm_job;
 
-/* Whether A is read in place on AVX-512, where that is cheap. Slices are then twice as deep and half as wide, which
- * halves the traffic to the output; and for a small slice the hardware prefetches A well enough. */
-static bool nt__reads_a_in_place(const nt__matmul_op *op) {
-    return NT__LANES == 16 && !op->a_transposed && op->type == NT__F32;
+/* The most words of depth in a slice. On AVX-512, a deeper slice is a narrower one: the output is read fewer times, and
+ * A more often. That pays for an A that is read in place, and the opposite for one that has to be transposed. */
+static size_t nt__slice_depth(const nt__matmul_op *op) {
+    if (NT__LANES == 16 && op->a_transposed && op->n >= NT__BLOCK_COLUMNS) return NT__SLICE_DEPTH / 2;
+    return NT__LANES == 16 && !op->a_transposed && op->type == NT__F32 ? 2 * NT__SLICE_DEPTH : NT__SLICE_DEPTH;
 }
 
 /* Packs B[first + (0..depth), column + (0..columns)] as one panel of words for each tile's columns. It follows B's rows
@@ -10299,8 +10300,9 @@ static void nt__pack_slice(float *to, const nt__gemm_job *job, size_t first, siz
 static void nt__gemm_band(const nt__matmul_op *op, const nt__ukernel_args *band, size_t rows, size_t columns,
                           nt__prefetcher ahead) {
     size_t tiles = nt__ceil_div(rows, NT__TILE_ROWS) * nt__ceil_div(columns, NT__TILE_COLUMNS);
-    bool is_large = NT__LANES == 16 && band->depth >= 256 && band->depth * columns >= 65536;
-    size_t rows_ahead = is_large || nt__reads_a_in_place(op) ? 0 : nt__ceil_div(ahead.rows, tiles);
+    bool is_large = NT__LANES == 16 && band->depth >= 160 && band->depth * columns >= 65536;
+    bool is_in_place = nt__slice_depth(op) > NT__SLICE_DEPTH; /* the hardware prefetches such an A well enough */
+    size_t rows_ahead = is_large || is_in_place ? 0 : nt__ceil_div(ahead.rows, tiles);
     bool has_residual = band->addend && band->addend != band->out;
     nt__ukernel_args tile = *band;
     for (size_t first = 0, end; first < rows; first = end) {
@@ -10401,8 +10403,8 @@ NT__TASK(nt__gemm_blocks, nt__gemm_job, nt__gemm_block_at(op, n, (nt__gemm_works
 /* Chooses the grid of blocks, `down` by `across`, that should finish first. Each block reads its rows of A and packs
  * its columns of B, so few, square blocks are cheap; but there should be enough to keep all threads busy to the end. */
 static nt__gemm_job nt__gemm_plan(const nt__matmul_op *op, const nt__micro_kernel *kernel, size_t threads) {
-    size_t words = nt__ceil_div(op->k, kernel->per_word), deepest = NT__SLICE_DEPTH * (1 + nt__reads_a_in_place(op));
-    nt__gemm_job job = {*op, kernel, nt__max(nt__ceil_div(words, deepest), 1), 1, 1};
+    size_t words = nt__ceil_div(op->k, kernel->per_word);
+    nt__gemm_job job = {*op, kernel, nt__max(nt__ceil_div(words, nt__slice_depth(op)), 1), 1, 1};
     size_t depth = nt__round_up(nt__ceil_div(words, job.slices), 16);
     size_t widest = nt__min(NT__SLICE_FLOATS / nt__max(depth, 1) / 16 * 16, NT__BLOCK_COLUMNS);
     size_t fewest_down = nt__ceil_div(op->m, NT__BLOCK_ROWS), fewest_across = nt__ceil_div(op->n, widest);
