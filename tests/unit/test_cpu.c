@@ -264,13 +264,23 @@ static void matmul_at_small_sizes(void) {
 }
 
 static void matmul_across_blocks_and_slices(void) {
-    /* The last three have slices large enough for prefetching within a tile, and the last two fill a slice. */
     static const size_t shapes[][3] = {{101, 131, 67}, {21, 50, 1301}, {2100, 19, 21}, {13, 1700, 35},
-                                       {64, 96, 128},  {9, 350, 600},  {9, 1535, 383}, {17, 767, 767}};
+                                       {64, 96, 128},  {9, 350, 600},  {7, 1535, 383}}; /* the last fills a slice */
     for (size_t i = 0; i < NT__COUNT(shapes); i++) {
         for (size_t form = 0; form < 3; form++) {
             check_matmul(shapes[i][0], shapes[i][1], shapes[i][2], form, NT__F32);
             check_matmul(shapes[i][0], shapes[i][1], shapes[i][2], form, coin() ? NT__BF16 : NT__F16);
+        }
+    }
+}
+
+/* On AVX-512, whole tiles of these slices prefetch inside the micro-kernel. The last two shapes fill a slice. */
+static void matmul_with_large_slices(void) {
+    static const size_t shapes[][3] = {{9, 700, 767}, {9, 1535, 383}, {17, 767, 767}};
+    for (size_t i = 0; i < NT__COUNT(shapes); i++) {
+        for (size_t form = 0; form < 3; form++) {
+            check_matmul(shapes[i][0], shapes[i][1], shapes[i][2], form, NT__F32);
+            check_matmul(shapes[i][0], shapes[i][1], shapes[i][2], form, i ? NT__F16 : NT__BF16);
         }
     }
 }
@@ -353,9 +363,7 @@ static void check_attention(nt__attention_op shape, size_t document_length) {
     }
     plain_attention_backward(&c.op, c.plain);
     c.dq->slack = 1e-5 + rounding;
-    double largest = 1; /* where many queries share few keys, the sums grow, and their rounding errors with them */
-    for (size_t i = 0; i < c.dkv->count; i++) largest = fmax(largest, fabs(c.dkv->wanted[i]) / 2);
-    c.dkv->slack = 5e-5 + 4 * rounding * largest;
+    c.dkv->slack = 5e-5 + 4 * rounding;
     compare_all();
     free_all();
     free(c.starts);
@@ -1114,6 +1122,7 @@ int main(void) {
     RUN(update_restores_the_float_mode);
     RUN(strides_beyond_32_bits);
     RUN(memory_and_the_table);
+    RUN(matmul_with_large_slices);
     for (size_t i = 0; i < NT__COUNT(backends); i++) backends[i]->close(backends[i]);
     return finish();
 }

@@ -6,7 +6,7 @@ static void bf16_matmul_in_every_form(void) {
         check_matmul(m, n, k, trial % 4, NT__BF16);
     }
     /* Several slices under several bands, several blocks each way, and a full slice of pairs. */
-    static const size_t shapes[][3] = {{101, 35, 1601}, {2100, 19, 21}, {13, 1700, 35}, {9, 700, 767}};
+    static const size_t shapes[][3] = {{101, 35, 1601}, {2100, 19, 21}, {13, 1700, 35}, {7, 700, 767}};
     for (size_t i = 0; i < NT__COUNT(shapes); i++) {
         for (size_t form = 0; form < 3; form++) check_matmul(shapes[i][0], shapes[i][1], shapes[i][2], form, NT__BF16);
     }
