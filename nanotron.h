@@ -2093,7 +2093,7 @@ NT_API bool nt_world_agree(nt_world *world, bool ok, nt_error *err) {
 static bool nt__abort_job(const nt_world *world, nt_error *err) {
 #ifdef NANOTRON_MPI
     if (world->size > 1 && world->permissions & NT_MAY_ABORT) {
-        nt__set_error(err, err->status, "rank %d: %s", world->rank, err->message);
+        (void)nt__prefix_error(err, "rank %d", world->rank);
         if (world->log) world->log(world->user, NT_ERROR, err->message);
         MPI_Abort(world->comm, err->status);
     }
@@ -10012,7 +10012,7 @@ NT__INLINE void nt__ukernel_step(nt__vec sums[][NT__TILE_VECTORS], const float *
     }
 }
 
-/* Prefetches a row of the output or, after those, as many bytes of `ahead`. More at once would stall the loads of B. */
+/* The first turns each prefetch a row of the output, and later ones a piece of `ahead`. A burst would stall loads. */
 NT__INLINE void nt__ukernel_prefetch(const nt__ukernel_args *product, size_t turn) {
     nt__prefetcher *ahead = product->ahead;
     if (turn < NT__TILE_ROWS) {
@@ -10027,7 +10027,7 @@ NT__INLINE void nt__ukernel_prefetch(const nt__ukernel_args *product, size_t tur
 }
 
 /* The micro-kernel. The last three arguments are constants wherever this is inlined, so its loops over them unroll. In
- * the first loop along the depth, each row of A has its own register: Intel's cores are slower on base + index. */
+ * the first loop along the depth, each row of A has its own pointer, as indexed loads are slower on Ice Lake. */
 NT__INLINE void nt__gemm_ukernel(const nt__ukernel_args *product, const size_t rows, const size_t vectors,
                                  const bool paired) {
     const float *a[NT__TILE_ROWS], *b = product->b, *addend = product->addend;
@@ -10264,7 +10264,7 @@ typedef struct {
 } nt__gemm_job;
 
 /* The most words of depth in a slice. On AVX-512, a deeper slice is a narrower one: the output is read fewer times, and
- * A more often. That pays for an A that is read in place, and the opposite for one that has to be transposed. */
+ * A more often. So slices are deep if A is read in place, and shallow if it is transposed at each reading. */
 static size_t nt__slice_depth(const nt__matmul_op *op) {
     if (NT__LANES == 16 && op->a_transposed && op->n >= NT__BLOCK_COLUMNS) return NT__SLICE_DEPTH / 2;
     return NT__LANES == 16 && !op->a_transposed && op->type == NT__F32 ? 2 * NT__SLICE_DEPTH : NT__SLICE_DEPTH;
@@ -10295,14 +10295,13 @@ static void nt__pack_slice(float *to, const nt__gemm_job *job, size_t first, siz
     }
 }
 
-/* A band of A times a packed slice of B. Each tile's output and a part of `ahead` are prefetched before that tile or,
- * on AVX-512 with a slice that is large enough to leave time for all of them, during it. */
-static void nt__gemm_band(const nt__matmul_op *op, const nt__ukernel_args *band, size_t rows, size_t columns,
-                          nt__prefetcher ahead) {
+/* A band of A times a packed slice of B. Before each tile it prefetches that tile's output and a part of `ahead`. On
+ * AVX-512 the micro-kernel does so if the slice is large, and else the hardware prefetches an A that is `in_place`. */
+static void nt__gemm_band(const nt__ukernel_args *band, size_t rows, size_t columns, nt__prefetcher ahead,
+                          bool in_place) {
     size_t tiles = nt__ceil_div(rows, NT__TILE_ROWS) * nt__ceil_div(columns, NT__TILE_COLUMNS);
     bool is_large = NT__LANES == 16 && band->depth >= 160 && band->depth * columns >= 65536;
-    bool is_in_place = nt__slice_depth(op) > NT__SLICE_DEPTH; /* the hardware prefetches such an A well enough */
-    size_t rows_ahead = is_large || is_in_place ? 0 : nt__ceil_div(ahead.rows, tiles);
+    size_t rows_ahead = is_large || (NT__LANES == 16 && in_place) ? 0 : nt__ceil_div(ahead.rows, tiles);
     bool has_residual = band->addend && band->addend != band->out;
     nt__ukernel_args tile = *band;
     for (size_t first = 0, end; first < rows; first = end) {
@@ -10383,7 +10382,8 @@ static void nt__gemm_block(const nt__gemm_job *job, size_t row, size_t rows, siz
                 if (rounds) nt__pack(band.out, stride, nt__submatrix(addend, i, column), height, columns);
                 else band.addend = nt__submatrix(addend, i, column).data;
             }
-            nt__gemm_band(op, &band, height, columns, nt__band_prefetcher(op, i + height, next, first, depth));
+            nt__gemm_band(&band, height, columns, nt__band_prefetcher(op, i + height, next, first, depth),
+                          band.a != ws->band);
             if (rounds && s + 1 == job->slices)
                 nt__unpack(nt__submatrix(out, i, column), band.out, stride, height, columns);
         }
@@ -16678,7 +16678,7 @@ static const int32_t *nt__encode_prompt(const nt__tokenizer *tokenizer, const nt
     if (!nt__check_can_encode(tokenizer, s, "the prompt", err)) return NULL;
     nt__encoder encoder = {.is_prompt = true};
     bool ok = nt__encode_text(&encoder, tokenizer, text, strlen(text), true, err);
-    if (!ok) nt__set_error(err, err->status, "the prompt: %s", err->message);
+    if (!ok) (void)nt__prefix_error(err, "%s", "the prompt");
     *count = encoder.count;
     int32_t *ids = ok ? nt__alloc(pool, *count, sizeof *ids, err) : NULL;
     if (ids && *count) memcpy(ids, encoder.ids, *count * sizeof *ids);
@@ -20051,7 +20051,7 @@ static void nt__locate_error(const nt__text_record *record, size_t later, nt_err
         size = nt__min(sizeof bytes, record->skipped - done);
         if (nt__read_range(record->path, done, bytes, size, &ignored)) line += nt__count_lines(bytes, size);
     }
-    nt__set_error(err, err->status, "%s:%zu: %s", record->path, line, err->message);
+    (void)nt__prefix_error(err, "%s:%zu", record->path, line);
 }
 
 #define nt__record_error(record, later, err, ...) \
@@ -21152,7 +21152,7 @@ static bool nt__mc_dataset_read(nt__mc_dataset *task, const char *path, size_t s
             ok = nt__encode_choice(&task->choices[task->choice_count++], nt__member(row, "query"), answer, sequence,
                                    tokenizer, &encoder, pool, err);
         }
-        if (!ok) nt__set_error(err, err->status, "%s:%d: %s", path, row->line, err->message);
+        if (!ok) (void)nt__prefix_error(err, "%s:%d", path, row->line);
     }
     nt__encoder_free(&encoder);
     if (file >= 0) close(file);
@@ -34155,7 +34155,7 @@ static bool nt__wandb_open(nt__wandb *w, const nt__settings *s, const nt__progre
         if (!ok) nt__log(world, NT_WARNING, "wandb: general.project: %s; training goes on without it", err->message);
         return true;
     }
-    if (!ok) return nt__set_error(err, err->status, "logging.wandb_project (--wandb): %s", err->message), false;
+    if (!ok) return nt__prefix_error(err, "%s", "logging.wandb_project (--wandb)");
     nt__wandb_wait(w, &w->is_ready);
     if (w->is_ready) return true;
     if (!w->has_ended) {
