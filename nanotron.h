@@ -9996,7 +9996,8 @@ struct nt__ukernel_args {
     float *out;
     const float *addend; /* laid out like `out`, or NULL */
     size_t out_stride;
-    nt__prefetcher *ahead; /* for nt__ukernel_prefetch, or NULL. If set, a_step is 1 and B is a whole tile wide */
+    nt__prefetcher
+        *ahead; /* for nt__ukernel_prefetch, or NULL. If set, a_step is 1 and B is one or more whole panels */
 };
 
 /* One step along the depth: sums[i] += a[i][p] b, where b is a row of vectors. */
@@ -10016,8 +10017,10 @@ NT__INLINE void nt__ukernel_step(nt__vec sums[][NT__TILE_VECTORS], const float *
 NT__INLINE void nt__ukernel_prefetch(const nt__ukernel_args *product, size_t turn) {
     nt__prefetcher *ahead = product->ahead;
     if (turn < NT__TILE_ROWS) {
-        NT__UNROLL for (size_t j = 0; j < NT__TILE_COLUMNS; j += 16)
+        NT__UNROLL for (size_t j = 0; j < NT__TILE_COLUMNS; j += 16) {
             nt__prefetch_line(product->out + turn * product->out_stride + j, 1, true);
+            if (product->addend) nt__prefetch_line(product->addend + turn * product->out_stride + j, 1, false);
+        }
     } else if (ahead->rows) {
         NT__UNROLL for (size_t j = 0; j < 4 * NT__TILE_COLUMNS; j += 64)
             nt__prefetch_line(ahead->row + ahead->done + j, 2, false);
@@ -10075,7 +10078,13 @@ NT__INLINE void nt__ukernel_rows(const nt__ukernel_args *product, const size_t r
 }
 
 NT__INLINE void nt__ukernel_dispatch(const nt__ukernel_args *product, size_t rows, size_t vectors, const bool paired) {
-    if (rows == 4) { /* NOLINT(bugprone-branch-clone): on some targets that is a full tile */
+    if (NT__LANES == 16 && product->ahead) { /* one call for a row of full tiles is faster than one for each */
+        for (nt__ukernel_args tile = *product; vectors > 0; vectors -= NT__TILE_VECTORS) {
+            nt__gemm_ukernel(&tile, NT__TILE_ROWS, NT__TILE_VECTORS, paired);
+            tile.b += tile.depth * NT__TILE_COLUMNS, tile.out += NT__TILE_COLUMNS;
+            if (tile.addend) tile.addend += NT__TILE_COLUMNS;
+        }
+    } else if (rows == 4) { /* NOLINT(bugprone-branch-clone): on some targets that is a full tile */
         nt__ukernel_rows(product, 4, vectors, paired);
     } else if (rows == 1) {
         nt__ukernel_rows(product, 1, vectors, paired);
@@ -10316,8 +10325,10 @@ static void nt__gemm_band(const nt__ukernel_args *band, size_t rows, size_t colu
                 tile.out = band->out + i * band->out_stride + j;
                 tile.addend = band->addend ? band->addend + i * band->out_stride + j : NULL;
                 tile.ahead = is_large && height == NT__TILE_ROWS && width == NT__TILE_COLUMNS ? &ahead : NULL;
-                if (!tile.ahead) nt__prefetch((nt__cpu_matrix){tile.out, tile.out_stride, NT__F32}, height, width);
-                if (has_residual) nt__prefetch((nt__cpu_matrix){tile.addend, tile.out_stride, NT__F32}, height, width);
+                while (tile.ahead && nt__tile_width(columns - j - width) == NT__TILE_COLUMNS) width += NT__TILE_COLUMNS;
+                size_t cold = tile.ahead ? 0 : height; /* rows of the output that the micro-kernel does not prefetch */
+                nt__prefetch((nt__cpu_matrix){tile.out, tile.out_stride, NT__F32}, cold, width);
+                if (has_residual) nt__prefetch((nt__cpu_matrix){tile.addend, tile.out_stride, NT__F32}, cold, width);
                 nt__prefetch_some(&ahead, rows_ahead);
                 nt__gemm_tile(&tile, height, width);
             }
