@@ -1815,6 +1815,7 @@ typedef struct { /* NOLINT(clang-analyzer-optin.performance.Padding): the member
     const char *tokenizer_folder; /* where its files are, if that is not what its name says; else NULL */
     const char *lora_base;        /* the model under the adapters: an absolute path, or a Hub id with @commit */
     nt__cache_locks *cache_locks;
+    const struct nt__params *whole_model; /* in a layout search, all records; its candidates list only their experts */
 
     /* What the program gave through the nt_config_ calls. */
     const unsigned char *builtin_text;
@@ -1966,7 +1967,7 @@ struct nt_world {
 
 /* Only rank 0 logs, so a line that every rank logs is printed once. */
 NT__PRINTF(3) static void nt__log(const nt_world *world, nt_level level, const char *format, ...) {
-    if (!world->log || world->rank != 0 || level < world->min_log_level) return;
+    if (!world || !world->log || world->rank != 0 || level < world->min_log_level) return;
     char line[2048];
     va_list arguments;
     va_start(arguments, format);
@@ -2744,7 +2745,7 @@ typedef struct nt__param {
 
 #define NT__INIT_ONES (-1)
 
-typedef struct {
+typedef struct nt__params {
     const nt__settings *s;
     nt__grid *grid;
     nt__param *list; /* in the order of the forward pass; NULL while the records are only being counted */
@@ -2809,7 +2810,7 @@ static nt__param *nt__declare_named(nt__params *params, nt__fixed_str name, nt__
     nt__param *p = params->list ? &params->list[params->count] : &params->spare;
     params->count++;
     *p = (nt__param){.rows = rows, .columns = columns, .local_rows = rows, .local_columns = nt__max(columns, 1)};
-    if (params->s->spec.names) name = nt__translate(params->s->spec.names, name.text, false);
+    if (params->list && params->s->spec.names) name = nt__translate(params->s->spec.names, name.text, false);
     if (params->s->upstream_starcoder) upstream_name = nt__starcoder_name(params->s, name.text, upstream_name.text);
     snprintf(p->name, sizeof p->name, "%.95s", name.text);
     snprintf(p->upstream_name, sizeof p->upstream_name, "%.111s", upstream_name.text);
@@ -3046,6 +3047,7 @@ typedef struct {
 struct nt__block {
     const nt__block_kind *kind;
     size_t layer;
+    bool is_held;      /* by this pipeline stage; set only in a layout search */
     nt__param *params; /* as declared */
     size_t param_count;
     nt__param *borrowed; /* another block's parameters; this block uses the tied ones (the embedding, in the head) */
@@ -3403,8 +3405,7 @@ static void nt__linear_forward_rows(nt__microbatch_ctx *ctx, void *y, const void
 static void nt__column_parallel_linear_forward(nt__microbatch_ctx *ctx, void *y, void *x, const nt__param *w) {
     nt__request gather;
     nt__tp_all_gather_async(ctx, &gather, x, w);
-    if (ctx->sequence_parallel &&
-        ctx->s->tp_overlap) { /* multiply this rank's rows during the all-gather, then the rest */
+    if (ctx->sequence_parallel && ctx->s->tp_overlap) { /* this rank's rows during the all-gather, then the rest */
         size_t first = nt__min(ctx->local_tokens.first, ctx->rows), end = first + ctx->local_tokens.count;
         nt__linear_forward_rows(ctx, y, x, w, first, end);
         nt__collective_wait(&gather);
@@ -4697,6 +4698,8 @@ static void nt__add_block(nt__model *model, const nt__block_kind *kind, const nt
                          .params = params->list ? &params->list[first] : NULL,
                          .registration = registration};
     block->param_count = counted;
+    for (size_t c = (size_t)params->grid->pp.rank; c < model->chunk_count; c += params->s->pp)
+        block->is_held |= model->block_count - 1 - model->chunks[c].first < model->chunks[c].count;
     if (registration && layer > 0) { /* the same block of the first layer has any tensors that are tied */
         const nt__block *in_first_layer = block - layer * model->layer_blocks;
         block->borrowed = in_first_layer->params;
@@ -4735,6 +4738,7 @@ static bool nt__check_custom_blocks(const nt__grid *grid, nt_error *err) {
 /* Makes the list twice: once to count the records, and once to fill them in. */
 static bool nt__model_declare(nt__model *model, nt__pool *pool, nt_error *err) {
     nt__params *params = &model->params;
+    params->list = NULL;
     model->blocks = nt__alloc(pool, NT__MAX_LAYER_BLOCKS * params->s->layers + 2, sizeof *model->blocks, err);
     if (!model->blocks) return false;
     nt__add_blocks(model);
@@ -4842,9 +4846,11 @@ static bool nt__model_fill_buckets(nt__model *model, nt__pool *pool, nt_error *e
     return true;
 }
 
+/* A layout search declares only the experts that the rank holds, which it knows once the model is partitioned. */
 static bool nt__model_build(nt__model *model, const nt__settings *s, nt__grid *grid, nt__pool *pool, nt_error *err) {
     *model = (nt__model){.params = {.s = s, .grid = grid}};
     return nt__model_declare(model, pool, err) && nt__partition_model(model, pool, err) &&
+           (!s->whole_model || !s->experts || nt__model_declare(model, pool, err)) &&
            nt__model_fill_buckets(model, pool, err);
 }
 
@@ -5760,7 +5766,8 @@ static void nt__place_buffers(nt__worker *worker, nt__arena *arena) {
     }
     ctx->rope =
         nt__place_array(worker, arena, use, nt__rope_tables(s) * ctx->rope_rows * s->spec.rotary.count, sizeof(float));
-    worker->model.params.norms_sq = nt__place_array(worker, arena, use, worker->model.params.count, sizeof(double));
+    size_t tensors = (s->whole_model ? s->whole_model : &worker->model.params)->count;
+    worker->model.params.norms_sq = nt__place_array(worker, arena, use, tensors, sizeof(double));
     worker->totals = nt__place_array(worker, arena, use, 1, sizeof *worker->totals);
     ctx->loss = (double *)((uintptr_t)worker->totals + offsetof(nt__totals, loss));
     ctx->d_loss = (float *)((uintptr_t)worker->totals + offsetof(nt__totals, d_loss));
@@ -7807,9 +7814,11 @@ static void nt__declare_router(nt__block *block, nt__params *params, const char 
 }
 
 /* Repeats the records just declared for each expert, and gives each rank of the ep group E/ep consecutive experts.
- * A layout search declares tens of thousands of experts hundreds of times, so copying the records saves much time. */
-static void nt__declare_all_experts(nt__params *params) {
-    size_t each = nt__expert_matrices(params->s), first = params->count - each, count = params->s->experts * each;
+ * A layout search builds only a stage's first ranks, so it lists just their experts, and one in any other layer. */
+static void nt__declare_all_experts(const nt__block *block, nt__params *params) {
+    const nt__settings *s = params->s;
+    size_t each = nt__expert_matrices(s), first = params->count - each, held = nt__max(s->experts / s->ep, 1);
+    size_t count = each * (!s->whole_model ? s->experts : block->is_held ? held : 1);
     params->count = first + count;
     for (size_t i = 0; params->list && i < count; i++) {
         nt__param like = params->list[first + i % each], *p = &params->list[first + i];
@@ -7817,7 +7826,7 @@ static void nt__declare_all_experts(nt__params *params) {
         *p = like;
         snprintf(p->name + at, sizeof p->name - at, "%zu%s", i / each, like.name + at + 1);
         p->replicas = &params->grid->expert_replicas;
-        p->is_remote_expert = i / nt__max(count / params->s->ep, 1) != (size_t)params->grid->ep.rank;
+        p->is_remote_expert = i / each / held != (size_t)params->grid->ep.rank;
     }
 }
 
@@ -7835,7 +7844,7 @@ static void nt__moe_declare(nt__block *block, nt__params *params) {
     nt__declare_expert(block, params, first_expert.text, "mlp.experts.merged_gate_up_proj",
                        "mlp.experts.merged_down_proj", s->expert_width);
     block->linear_flops = always + (block->linear_flops - always) * (double)s->moe_top_k;
-    nt__declare_all_experts(params);
+    nt__declare_all_experts(block, params);
     if (!params->list) return; /* the records are only being counted */
     for (nt__param *p = block->params; s->plain_experts && p < params->list + params->count; p++) {
         if (p->columns) p->std = 1 / sqrtf(3 * (float)s->hidden); /* as if uniform in +-1 / sqrt(H) */
@@ -7939,9 +7948,10 @@ static float *nt__shared_weights(const nt__microbatch_ctx *ctx, nt__moe_buffer w
 /* Inputs that are not kept go into `arena`. */
 static nt__moe_state nt__moe_saved(const nt__block *block, nt__microbatch_ctx *ctx, nt__arena *arena) {
     const nt__settings *s = ctx->s;
-    const nt__param *router = &block->params[NT__ROUTER], *end = block->params + block->param_count;
+    const nt__param *router = &block->params[NT__ROUTER];
     size_t N = ctx->rows, E = s->experts, held = E / s->ep, rank = (size_t)ctx->grid->ep.rank;
-    const nt__param *local_experts = end - (E - rank * held) * nt__expert_matrices(s), *shared_expert = router + 2;
+    const nt__param *shared_expert = router + 1 + (s->has_shared || s->spec.sigmoid_router);
+    const nt__param *local_experts = shared_expert + (s->has_shared + rank * held) * nt__expert_matrices(s);
     nt__moe_state m = {.norm = nt__rmsnorm_saved(ctx)};
     m.counts = nt__arena_alloc(ctx->saved, s->ep * E * sizeof *m.counts);
     m.weights = nt__moe_alloc_weights(ctx, ctx->saved);
@@ -12092,13 +12102,11 @@ static void nt__job_cancel(nt__job *job) {
  * arguments and never a shell, so no file name can become a command. Its output comes through a pipe, and its
  * errors go to a temporary file, from which a failure is reported. */
 
-/* What this part may use in place of an nt_world: outside programs, threads and the log. */
+/* What this part may use: outside programs, threads and the log. */
 typedef struct {
     bool may_run; /* outside programs */
     int threads;
-    nt_log *log; /* NULL on a rank that does not log */
-    void *user;
-    nt_level min_log_level;
+    const nt_world *world; /* only for its log; NULL for none */
     bool detaches; /* a program gets its own process group, which can be killed whole and does not receive Ctrl-C */
 } nt__services;
 
@@ -15194,11 +15202,6 @@ static bool nt__walk_folder(nt__input_list *inputs, const char *folder, nt__pool
     return ok;
 }
 
-/* Compares two structs whose first member is a string. */
-static int nt__by_first_string(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 static bool nt__is_named_as_rows(const char *path) {
     return nt__has_extension(path, NT__ROW_ENDINGS "|.json|" NT__TABLE_ENDINGS);
 }
@@ -15312,7 +15315,7 @@ static bool nt__add_inputs(nt__input_list *inputs, const char *path, const char 
     if (!exists) globfree(&matches);
     if (!ok) return false;
     if (inputs->count > first) {
-        qsort(inputs->items + first, inputs->count - first, sizeof *inputs->items, nt__by_first_string);
+        qsort(inputs->items + first, inputs->count - first, sizeof *inputs->items, nt__compare_by_name);
         if (!nt__filter_data(inputs, first, path, skipped, err)) return false;
     }
     if (inputs->count == first) {
@@ -21244,7 +21247,7 @@ static bool nt__read_tokenizer_files(nt__tokenizer *tokenizer, const char *path,
         ok = nt__read_tokenizer_file(tokenizer, name.text, list.path.text, pool, err);
     }
     if (count > max) return nt__input_error(err, "%s: found %zu templates, wanted at most %zu", inner.text, count, max);
-    if (ok) qsort(tokenizer->files + first, count, sizeof *tokenizer->files, nt__by_first_string);
+    if (ok) qsort(tokenizer->files + first, count, sizeof *tokenizer->files, nt__compare_by_name);
     return ok;
 }
 
@@ -21620,22 +21623,12 @@ typedef struct {
     nt__sha256 sum;       /* of the file so far */
 } nt__response;
 
-NT__PRINTF(3) static void nt__hub_log(const nt__services *services, nt_level level, const char *format, ...) {
-    if (!services->log || level < services->min_log_level) return;
-    char line[2048];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(line, sizeof line, format, arguments);
-    va_end(arguments);
-    services->log(services->user, level, line);
-}
-
 static void nt__show_download(nt__http_client *client, const char *note) {
     double now = nt__seconds();
     if (!client->total || now < client->shown + 0.5) return;
     bool logs = now >= client->logged + 30;
-    nt__hub_log(client->services, logs ? NT_INFO : NT_PROGRESS, "downloading %s: %.1f of %.1f MB%s", client->label,
-                (double)client->done / 1e6, (double)client->total / 1e6, note);
+    nt__log(client->services->world, logs ? NT_INFO : NT_PROGRESS, "downloading %s: %.1f of %.1f MB%s", client->label,
+            (double)client->done / 1e6, (double)client->total / 1e6, note);
     client->shown = now;
     if (logs) client->logged = now;
 }
@@ -21848,7 +21841,8 @@ static bool nt__http_get(nt__http_client *client, nt__response *reply, nt__fixed
         long asked = strtol(reset ? reset + strlen(";t=") : after.text, NULL, 10);
         double pause = fmax(ldexp(NT__FIRST_BACKOFF, retries), fmin((double)asked, 300));
         if (client->has_answered) {
-            nt__hub_log(client->services, NT_INFO, "%s: %s; trying again in %g s", client->label, err->message, pause);
+            nt__log(client->services->world, NT_INFO, "%s: %s; trying again in %g s", client->label, err->message,
+                    pause);
         }
         poll(NULL, 0, (int)(1000 * pause));
     }
@@ -22033,7 +22027,7 @@ static bool nt__download_listing(const nt__repo *repo, nt__strbuf *tree, nt_erro
     nt__print(tree, "{\"format_version\": 1, \"files\": {");
     for (int pages = 0; ok && *query.text; pages++) {
         if (pages == MOST_PAGES) return nt__input_error(err, "found a listing of over %d pages", MOST_PAGES);
-        if (pages) nt__hub_log(repo->client->services, NT_PROGRESS, "listing %s: page %d", repo->id.text, pages + 1);
+        if (pages) nt__log(repo->client->services->world, NT_PROGRESS, "listing %s: page %d", repo->id.text, pages + 1);
         nt__pool pool = {0};
         const nt__node *page =
             nt__hub_api(repo, nt__format("tree/%s%s", repo->commit.text, query.text), &query, &pool, err);
@@ -22180,8 +22174,8 @@ static bool nt__begin_downloads(const nt__repo *repo, nt_error *err) {
     }
     client->logged = nt__seconds();
     if (needed >= 1e5) {
-        nt__hub_log(client->services, NT_INFO, "downloading %s: %zu file%s, %.1f MB, into %s", repo->id.text, count,
-                    count > 1 ? "s" : "", (double)client->total / 1e6, repo->folder.text);
+        nt__log(client->services->world, NT_INFO, "downloading %s: %zu file%s, %.1f MB, into %s", repo->id.text, count,
+                count > 1 ? "s" : "", (double)client->total / 1e6, repo->folder.text);
     }
     return true;
 }
@@ -22640,8 +22634,8 @@ static bool nt__hub_fetch(nt__hub_snapshot *fetched, const nt__hub_request *requ
             if ((unsigned char)*c < ' ') *c = '?';
         }
         if (used == &cached) {
-            nt__hub_log(services, NT_WARNING, "%s: using the cache's copy, which may lack files, as %s", request->name,
-                        err->message);
+            nt__log(services->world, NT_WARNING, "%s: using the cache's copy, which may lack files, as %s",
+                    request->name, err->message);
         }
     }
     bool ok = used && nt__snapshot_files(fetched, used, pool, err);
@@ -26673,11 +26667,7 @@ static int nt__thread_count(nt_world *world) {
 
 /* Collective. The threads, permission and logger that slow work, such as downloading or tokenizing, may use. */
 static nt__services nt__services_of(nt_world *world) {
-    return (nt__services){.may_run = (world->permissions & NT_MAY_RUN) != 0,
-                          .threads = nt__thread_count(world),
-                          .log = world->rank ? NULL : world->log,
-                          .user = world->user,
-                          .min_log_level = world->min_log_level};
+    return (nt__services){(world->permissions & NT_MAY_RUN) != 0, nt__thread_count(world), .world = world};
 }
 
 /* ---- Choosing and opening the back end ----
@@ -26874,13 +26864,14 @@ static bool nt__append_metrics(const char *folder, const nt__metrics *metrics, n
     return nt__append_lines(path.text, &line, err);
 }
 
-/* Three significant digits, with a suffix from 1000 on: 0.00015, 10.8, 4.1K, 1.23M, 2.5B. */
-static nt__fixed_str nt__short_number(double value) {
+/* A number's significant digits, with a suffix from 1000 on. With three: 0.00015, 10.8, 4.1K, 1.23M, 2.5B. */
+static nt__fixed_str nt__abbreviated(double value, int digits) {
     const char *unit = " KMBTPE";
-    value = strtod(NT__CSTR(nt__format("%.3g", value)), NULL);
+    value = strtod(NT__CSTR(nt__format("%.*g", digits, value)), NULL);
     for (; isfinite(value) && fabs(value) >= 1000 && unit[1]; unit++) value /= 1000;
-    return nt__format("%.3g%.*s", value, *unit != ' ', unit);
+    return nt__format("%.*g%.*s", digits, value, *unit != ' ', unit);
 }
+static nt__fixed_str nt__short_number(double value) { return nt__abbreviated(value, 3); }
 
 /* Prints the current local time, in a format of strftime. */
 static void nt__print_time(nt__strbuf *text, const char *format) {
@@ -32959,10 +32950,10 @@ static nt__footprint nt__footprint_of(const nt__worker *worker, const nt__cluste
     const nt__model *model = &worker->model;
     nt__footprint f = {.rank = (size_t)worker->grid.all.rank, .pinned = worker->pinned_bytes};
     memcpy(f.bytes_of, worker->bytes_of, sizeof f.bytes_of);
-    if (nt__ever_saves(worker->s)) {
-        f.to_save = cluster->may_save_in_place ? nt__largest_tensor_bytes(&model->params)
-                                               : nt__save_buffer_bytes(&model->params);
-    }
+    nt__params saved = worker->s->whole_model ? *worker->s->whole_model : model->params;
+    saved.s = worker->s;
+    if (nt__ever_saves(worker->s))
+        f.to_save = cluster->may_save_in_place ? nt__largest_tensor_bytes(&saved) : nt__save_buffer_bytes(&saved);
     f.overhead = f.device = worker->bytes + cluster->overhead + (cluster->on_host ? f.pinned + f.to_save : 0);
     f.host = cluster->on_host ? f.device : NT__HOST_ALLOWANCE + f.pinned + f.to_save;
     for (int use = 0; use < NT__USES; use++) f.overhead -= f.bytes_of[use];
@@ -33287,6 +33278,7 @@ static nt__footprint *nt__measure_memory(size_t *device, size_t *host, nt__worke
         if (!ok) return NULL;
         if (f.device > stages[stage].device) stages[stage] = f;
         *device = nt__max(*device, f.device);
+        if (s->whole_model && !nt__fits(cluster, (double)*device, 0)) break; /* a search needs to know no more */
     }
 
     /* Ranks fill the nodes in order. A stage's first node may be shared with the stage before, but its second is not,
@@ -33735,7 +33727,9 @@ static void nt__suggest_layout(const nt__worker *worker, const nt_config *config
     cluster.host_limit = (double)nt__host_all_reduce_min(world, (int64_t)fmin(cluster.host_limit, 0.97 * host_free));
     cluster.node_ranks = (size_t)-nt__host_all_reduce_min(world, -world->node_size);
 
-    nt__layout_search search = {.given = worker->s, .config = config, .cluster = &cluster, .wants_nearest = true};
+    nt__settings given = *worker->s;
+    given.whole_model = &worker->model.params;
+    nt__layout_search search = {.given = &given, .config = config, .cluster = &cluster, .wants_nearest = true};
     search.ranks = (size_t)world->size;
     nt__strbuf line = {0};
     nt_error ignored; /* this is only advice, so a search that fails adds nothing */
@@ -34007,7 +34001,7 @@ NT_API const char *nt_plan(nt_world *world, nt_config *config, bool json, nt_err
     if (ok && s.dtype == NT__AUTO_TYPE && s.lora_base) s.dtype = 1 + origin.stored_type;
     ok = ok && nt__plan_cluster(&plan, &s, nt__thread_count(world), err) && nt__plan_costs(&plan, err);
     plan.search = (nt__layout_search){.given = &s, .config = config, .cluster = &plan.cluster, .ranks = s.plan_gpus};
-    if (ok && s.plan_gpus && s.layers * s.experts > 2000) nt__log(world, NT_INFO, "the search may take minutes");
+    s.whole_model = &plan.worker.model.params;
     if (ok && s.plan_gpus) ok = nt__run_search(&plan.search, err);
     if (ok && json) nt__print_json_plan(&text, &plan);
     if (ok && !json) nt__print_plan(&text, &plan);
@@ -37555,12 +37549,7 @@ static double nt__axis_place(nt__plot_axis axis, double value, int length) {
     return fmin((value / axis.step - axis.first) / axis.intervals, 1000) * length;
 }
 
-static nt__fixed_str nt__tick_label(nt__plot_axis axis, int tick) {
-    const char *unit = " KMBT";
-    double value = (axis.first + tick) * axis.step;
-    for (; fabs(value) >= 1000 && unit[1]; unit++) value /= 1000;
-    return nt__format("%.7g%.*s", value, *unit != ' ', unit);
-}
+static nt__fixed_str nt__tick_label(nt__plot_axis a, int tick) { return nt__abbreviated((a.first + tick) * a.step, 7); }
 
 typedef struct {
     nt__compared_run *runs;

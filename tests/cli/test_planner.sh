@@ -11,7 +11,8 @@ layouts() {
         's/^"overrides": "([^"]*)", "[a-z_]*": ([0-9]*), "[a-z_]*": ([0-9]*), "[a-z_]*": ([^}]*)}.*/\2 \3 \4 \1/p'
 }
 
-# each_layout_is_as_claimed GPUS GB COMMAND...: pasted after the command, with the same global batch.
+# each_layout_is_as_claimed GPUS GB COMMAND...: pasted after the command, with the same global batch. The times may
+# differ by the fraction $slack.
 each_layout_is_as_claimed() {
     local gpus=$1 gb=$2 batch bytes host seconds overrides before=0 listed
     shift 2
@@ -21,8 +22,8 @@ each_layout_is_as_claimed() {
     equal "$(cut -d ' ' -f 4- <<<"$listed" | sed 's/ --zero.*//; s/ tokens.*//' | sort | uniq -d)" ''
     while read -r bytes host seconds overrides; do
         succeeds "$@" --plan --json $overrides
-        equal "$(member bytes_per_rank) $(member host_bytes_per_node) $(member estimated_step_seconds)" \
-            "$bytes $host $seconds"
+        equal "$(member bytes_per_rank) $(member host_bytes_per_node)" "$bytes $host"
+        numbers "($(member estimated_step_seconds) / $seconds - 1) ^ 2 <= ${slack:-0} ^ 2"
         equal "$(member ranks) $(member global_batch_size)" "$gpus $batch"
         numbers "$bytes <= $gb * 1e9 && $seconds >= $before"
         before=$seconds
@@ -34,6 +35,15 @@ test_each_listed_layout_takes_just_what_it_claims() {
     each_layout_is_as_claimed 12 1.9 train "${wide[@]}" tokens.sequence_length=4096 tokens.global_batch_size=36
     each_layout_is_as_claimed 8 1.5 train "${wide[@]}" tokens.batch_accumulation_per_replica=3 # dp is left open
     each_layout_is_as_claimed 4 1.6 train_bare "${wide[@]}" --pp 2 parallelism.pp_engine=afab
+}
+
+# A search lists only a rank's own experts, so its time leaves out summing a double for each of the other tensors.
+test_layouts_with_experts_take_just_what_they_claim() {
+    local slack=1e-6 wide=("$shape={hidden_size: 1024, num_hidden_layers: 4, num_key_value_heads: 4}" --seq-len 1024)
+    wide+=(tokens.global_batch_size=32 "$shape.moe_config={num_experts: 16, moe_intermediate_size: 1024}")
+    each_layout_is_as_claimed 8 2.5 train "${wide[@]}" "$shape.model_type=mixtral" --optimizer muon
+    each_layout_is_as_claimed 8 2.5 train "${wide[@]}" "$shape={model_type: deepseek_v3, first_k_dense_replace: 1,
+        kv_lora_rank: 64, qk_nope_head_dim: 64, qk_rope_head_dim: 32, v_head_dim: 64}" checkpoints.checkpoint_interval=1
 }
 
 test_search_for_512_gpus() {
