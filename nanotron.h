@@ -10006,8 +10006,7 @@ struct nt__ukernel_args {
     float *out;
     const float *addend; /* laid out like `out`, or NULL */
     size_t out_stride;
-    nt__prefetcher
-        *ahead; /* for nt__ukernel_prefetch, or NULL. If set, a_step is 1 and B is one or more whole panels */
+    nt__prefetcher *ahead; /* for nt__ukernel_prefetch, or NULL. If set, a_step is 1 and B is some whole panels */
 };
 
 /* One step along the depth: sums[i] += a[i][p] b, where b is a row of vectors. */
