@@ -2225,9 +2225,16 @@ NT__INLINE void nt__simt_store(nt__matrix_view<T> to, int rows, int width, const
     });
 }
 
-/* A score from its product, scaled and perhaps capped. Only these kernels have the cap. */
-NT__INLINE float nt__scaled_score(const nt__attention_op &op, float product) {
-    return op.softcap > 0 ? op.softcap * tanhf(op.scale * product / op.softcap) : op.scale * product;
+/* A score from its product, scaled and perhaps capped, and the cap's derivative. Only these kernels have the cap. An
+ * exact division would need more registers than the widest backward kernel has left. */
+struct nt__score {
+    float value, slope;
+};
+
+NT__INLINE nt__score nt__scaled_score(const nt__attention_op &op, float product) {
+    if (!(op.softcap > 0)) return {op.scale * product, 1};
+    float t = tanhf(__fdividef(op.scale * product, op.softcap));
+    return {op.softcap * t, 1 - t * t};
 }
 
 /* A block takes 64 queries of one head, 16 to a warp, and walks over their keys 32 at a time. */
@@ -2242,7 +2249,7 @@ static __global__ void __launch_bounds__(NT__TILE_THREADS, 2) nt__simt_forward_k
     float out[1][D / 8][4] = {}, tile[1][4][4];
     for (int key = job.others.first; key < job.others.end; key += NT__SIMT_STEP) {
         nt__simt_scores(tile, shared.tiles, q, job.rows, k.from(key), job.others.end - key, width);
-        nt__each_value<1, 4>([&](int m, int n, int i) { tile[m][n][i] = nt__scaled_score(op, tile[m][n][i]); });
+        nt__each_value<1, 4>([&](int m, int n, int i) { tile[m][n][i] = nt__scaled_score(op, tile[m][n][i]).value; });
         nt__apply_mask(tile, shared.spans, key, -INFINITY);
         nt__softmax_step(softmax, tile, NT__LOG2_E, out);
         nt__simt_accumulate(out, shared.tiles, tile, v.from(key), job.others.end - key, width);
@@ -2273,9 +2280,9 @@ NT__INLINE void nt__simt_backward_step(float (&sums)[1][W][4], const nt__attenti
     float tile[1][4][4], dp[1][4][4];
     nt__simt_scores(tile, shared.tiles, dq ? q : k, job.rows, dq ? k : q, others, width);
     nt__each_value<1, 4>([&](int m, int n, int i) {
-        float score = nt__scaled_score(op, tile[m][n][i]);
-        tile[m][n][i] = nt__exp2((score - of_query(op.lse, n, i)) * NT__LOG2_E);
-        if (op.softcap > 0 && which != NT__DV) tile[m][n][i] *= 1 - score / op.softcap * (score / op.softcap);
+        nt__score score = nt__scaled_score(op, tile[m][n][i]);
+        tile[m][n][i] = nt__exp2((score.value - of_query(op.lse, n, i)) * NT__LOG2_E);
+        if (which != NT__DV) tile[m][n][i] *= score.slope;
     });
     if (which != NT__DV) {
         nt__matrix_view<T> v = nt__kv_head<T>(op, op.v, job).from(key);
