@@ -1815,7 +1815,7 @@ typedef struct { /* NOLINT(clang-analyzer-optin.performance.Padding): the member
     const char *tokenizer_folder; /* where its files are, if that is not what its name says; else NULL */
     const char *lora_base;        /* the model under the adapters: an absolute path, or a Hub id with @commit */
     nt__cache_locks *cache_locks;
-    const struct nt__params *whole_model; /* in a layout search, all records; its candidates list only their experts */
+    const struct nt__params *whole_model; /* in a layout search, the records of all tensors; else NULL */
 
     /* What the program gave through the nt_config_ calls. */
     const unsigned char *builtin_text;
@@ -1965,7 +1965,7 @@ struct nt_world {
 #endif
 };
 
-/* Only rank 0 logs, so a line that every rank logs is printed once. */
+/* Only rank 0 logs, so a line that every rank logs is printed once. A NULL world logs nothing. */
 NT__PRINTF(3) static void nt__log(const nt_world *world, nt_level level, const char *format, ...) {
     if (!world || !world->log || world->rank != 0 || level < world->min_log_level) return;
     char line[2048];
@@ -7814,7 +7814,8 @@ static void nt__declare_router(nt__block *block, nt__params *params, const char 
 }
 
 /* Repeats the records just declared for each expert, and gives each rank of the ep group E/ep consecutive experts.
- * A layout search builds only a stage's first ranks, so it lists just their experts, and one in any other layer. */
+ * A layout search builds only ep rank 0. To save time it declares just that rank's experts, and in the layers of other
+ * pipeline stages a single one. */
 static void nt__declare_all_experts(const nt__block *block, nt__params *params) {
     const nt__settings *s = params->s;
     size_t each = nt__expert_matrices(s), first = params->count - each, held = nt__max(s->experts / s->ep, 1);
@@ -10006,7 +10007,7 @@ struct nt__ukernel_args {
     float *out;
     const float *addend; /* laid out like `out`, or NULL */
     size_t out_stride;
-    nt__prefetcher *ahead; /* for nt__ukernel_prefetch, or NULL. If set, a_step is 1 and B is some whole panels */
+    nt__prefetcher *ahead; /* for nt__ukernel_prefetch, or NULL. If set, a_step is 1 and B is a run of full panels */
 };
 
 /* One step along the depth: sums[i] += a[i][p] b, where b is a row of vectors. */

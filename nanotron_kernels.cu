@@ -2225,12 +2225,12 @@ NT__INLINE void nt__simt_store(nt__matrix_view<T> to, int rows, int width, const
     });
 }
 
-/* A score from its product, scaled and perhaps capped, and the cap's derivative. Only these kernels have the cap. An
- * exact division would need more registers than the widest backward kernel has left. */
+/* A score from its product, scaled and perhaps capped, and the cap's derivative. Only these kernels have the cap. */
 struct nt__score {
     float value, slope;
 };
 
+/* An exact division would need more registers than the widest backward kernel has left. */
 NT__INLINE nt__score nt__scaled_score(const nt__attention_op &op, float product) {
     if (!(op.softcap > 0)) return {op.scale * product, 1};
     float t = tanhf(__fdividef(op.scale * product, op.softcap));
